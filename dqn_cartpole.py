@@ -1261,7 +1261,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     saved_name = "agent.pt" if cli_args.eval_only else "config.json"
     if cli_args.run_dir and (cli_args.run_dir / saved_name).exists():
         saved_flags = read_run_file(cli_args.run_dir / saved_name)["args"]
-        flags = {name: saved_flags[name] for name in dump_flags(cli_args) if name in saved_flags}
+        flags = {name: saved_flags.get(name, value) for name, value in dump_flags(Args()).items()}
     if cli_args.eval_only:  # evaluate, and write nothing unless asked to
         flags |= {"capture_video": False, "eval_episodes": flags.get("eval_episodes") or 10}
     args = tyro.cli(Args, args=argv, default=Args(**flags), registry=registry)

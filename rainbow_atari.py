@@ -75,7 +75,7 @@ class Args:
     env_id: str = "ALE/SpaceInvaders-v5"  # Gymnasium id; -v5 and -v0 use sticky actions.
     preset: Literal["standard", "fast", "data-efficient"] = "standard"  # Default flag values.
     seed: NonNegativeInt = 1  # Seed for weight initialization, environments and sampling.
-    total_timesteps: PositiveInt = 50_000_000  # Length of the run and of the beta schedule.
+    total_timesteps: PositiveInt = 50_000_000  # Length of the run and of its schedules.
     num_envs: EnvCount = 8  # Number of parallel environments; the replay ratio is unaffected.
     buffer_size: PositiveInt = 1_000_000  # Replay capacity in steps, at 7.1 kB each.
     learning_starts: PositiveInt = 20_000  # Steps before the first update.
@@ -83,6 +83,7 @@ class Args:
     target_network_frequency: PositiveInt = 8000  # Steps between target network copies.
     batch_size: PositiveInt = 32  # Transitions per update.
     learning_rate: PositiveFraction = 6.25e-5  # Adam learning rate.
+    anneal_lr: bool = False  # Anneal --learning-rate linearly to 0.
     max_grad_norm: PositiveFloat = 10  # Maximum L2 norm for gradient clipping.
     gamma: Fraction = 0.99  # Discount factor.
     network: Literal["nature", "small", "data-efficient"] = "nature"  # Architecture; see Agent.
@@ -143,8 +144,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "target_network_frequency": 4000,
         "batch_size": 64,
         "learning_rate": 5e-4,
-        "n_step": 7,
-        "noisy_std": 0.3,
+        "anneal_lr": True,
+        "noisy": False,
     },
     "data-efficient": {  # van Hasselt et al. 2019, https://arxiv.org/abs/1906.05243
         "network": "data-efficient",
@@ -203,7 +204,12 @@ class Trainer:
                 epsilon = 0.0 if args.noisy else epsilon
                 progress = step / args.total_timesteps
                 beta = interpolate_linearly(args.prioritized_replay_beta, 1.0, progress)
+                lr_factor = 1 - progress if args.anneal_lr else 1
+                for group in self.optimizer.param_groups:  # each stores its own initial rate
+                    group["lr"] = lr_factor * group.setdefault("initial_lr", group["lr"])
                 metrics: dict[str, Any] = {"charts/epsilon": epsilon, "charts/beta": beta}
+                metrics["charts/learning_rate"] = args.learning_rate * lr_factor
+
                 action = self.compiled_sample_action(envs.obs, torch.tensor(epsilon)).cpu()
                 envs.send(action)  # the emulator runs during the updates, until `recv`
                 # Update pixel statistics in every 8th iteration, as consecutive frames are similar.
@@ -1522,7 +1528,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     saved_name = "agent.pt" if cli_args.eval_only else "config.json"
     if cli_args.run_dir and (cli_args.run_dir / saved_name).exists():
         saved_flags = read_run_file(cli_args.run_dir / saved_name)["args"]
-        flags = {name: saved_flags[name] for name in dump_flags(cli_args) if name in saved_flags}
+        flags = {name: saved_flags.get(name, value) for name, value in dump_flags(Args()).items()}
     if cli_args.eval_only:  # evaluate, and write nothing unless asked to
         flags |= {"capture_video": False, "eval_episodes": flags.get("eval_episodes") or 10}
     args = tyro.cli(Args, args=argv, default=Args(**flags), registry=registry)

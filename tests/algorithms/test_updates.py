@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 import ppo_atari
 
-ANNEALING_SCRIPTS = select_scripts(lambda record: record.algorithm != "rainbow")
 CLIPPING_SCRIPTS = select_scripts(lambda record: not record.is_sac)
 pytestmark = pytest.mark.usefixtures("fake_emulator")
 
@@ -55,9 +54,8 @@ def test_schedules_are_logged_and_applied(script, make_trainer):
     if algorithm.startswith("ppo"):
         flags |= {"anneal_clip": True, "anneal_ent": True}
     if algorithm == "rainbow":
-        flags |= {"noisy": False, "end_e": 0.5, "exploration_steps": 96}
-        expected = {"epsilon": 1 - 0.5 * progress, "beta": 0.4 + 0.6 * progress}
-        learning_rates = [0.02]  # constant
+        flags |= {"noisy": False, "end_e": 0.5, "exploration_steps": 96, "anneal_lr": True}
+        expected |= {"epsilon": 1 - 0.5 * progress, "beta": 0.4 + 0.6 * progress}
 
     metrics = run_trainer(trainer := make_trainer(script, **flags), 80)[-1]
     assert {name: metrics[f"charts/{name}"] for name in expected} == pytest.approx(expected)
@@ -81,7 +79,6 @@ def test_annealed_update_matches_update_with_halved_constants(script, make_train
     assert_close(train_from_midpoint(True), train_from_midpoint(False))
 
 
-@pytest.mark.parametrize("script", ANNEALING_SCRIPTS, ids=get_script_name)
 @pytest.mark.parametrize("anneal_lr", [False, True])
 def test_added_parameter_group_is_annealed_from_own_rate(script, make_trainer, anneal_lr):
     trainer = make_trainer(script, anneal_lr=anneal_lr)

@@ -1,5 +1,6 @@
 """A resumed run continues from its checkpoint, with its saved flags."""
 
+import json
 import shutil
 
 import pytest
@@ -36,7 +37,7 @@ def fail_in_first_iteration(script):
 
 
 def test_moved_run_resumes_its_logs_and_schedules(script):
-    assert run_smoke_training(script, "original", stop_at=48).report["step"] == 48
+    assert run_smoke_training(script, "original", stop_at=48, anneal_lr=True).report["step"] == 48
     early_episodes = read_episodes("original")
     shutil.move("original", RUN_DIR)
     assert resume_run(script).report["step"] == 96
@@ -44,7 +45,7 @@ def test_moved_run_resumes_its_logs_and_schedules(script):
     assert episodes[: len(early_episodes)] == early_episodes != []
     assert min(get_steps(episodes[len(early_episodes) :])) > 48
 
-    run_smoke_training(script, "uninterrupted")
+    run_smoke_training(script, "uninterrupted", anneal_lr=True)
     actual, expected = read_scalars(RUN_DIR), read_scalars("uninterrupted")
     schedule_tags = {"charts/learning_rate", "charts/q_lr", "charts/beta"} & actual.keys()
     assert schedule_tags
@@ -155,6 +156,18 @@ def test_run_that_was_killed_with_only_one_file_starts_again(script, file_name):
         if path.name != file_name:
             path.unlink()
     assert run_smoke_training(script, RUN_DIR).report["step"] == 96
+
+
+def test_saved_run_does_not_take_a_flag_that_its_preset_gained(preset_script):
+    name, flags = list(preset_script.PRESETS.items())[-1]
+    run_smoke_training(preset_script, RUN_DIR, preset=name, stop_at=32)
+    config = json.loads((RUN_DIR / "config.json").read_text())
+    del config["args"]["total_timesteps"]
+    (RUN_DIR / "config.json").write_text(json.dumps(config))
+    args = preset_script.parse_args(
+        [f"--run-dir={RUN_DIR}", f"--env-id={config['args']['env_id']}"]
+    )
+    assert args.total_timesteps == preset_script.Args().total_timesteps != flags["total_timesteps"]
 
 
 def test_new_preset_is_refused_before_the_first_iteration(preset_script):
