@@ -21,8 +21,8 @@ values of sampled transitions on bootstrapped targets. With all six extensions o
     python rainbow_atari.py --run-dir runs/invaders                                 # resume
     python rainbow_atari.py --run-dir runs/invaders --eval-only --capture-video
 
-`--preset fast` is tuned for short runs. The defaults are the settings of Hessel et al. 2018, with
-these differences:
+`--preset fast` is tuned for short runs, and has --no-noisy. The defaults are the settings of Hessel
+et al. 2018, with these differences:
 
 - The default id has sticky actions. Ids that end in -v4 do not, like the paper's games.
 - A new game starts with FIRE. Noise starts at sigma_0 = 0.5, as in the paper; DQN Zoo has 0.1.

@@ -9,6 +9,7 @@ from torch.nn.utils import get_total_norm
 from torch.testing import assert_close
 
 import ppo_atari
+import rainbow_atari
 
 CLIPPING_SCRIPTS = select_scripts(lambda record: not record.is_sac)
 pytestmark = pytest.mark.usefixtures("fake_emulator")
@@ -77,6 +78,11 @@ def test_annealed_update_matches_update_with_halved_constants(script, make_train
         return [(parameter, parameter.grad) for parameter in trainer.agent.parameters()]
 
     assert_close(train_from_midpoint(True), train_from_midpoint(False))
+
+
+def test_rainbow_learning_rate_is_constant_by_default(make_trainer):
+    run_trainer(trainer := make_trainer(rainbow_atari, learning_rate=0.02), 80)
+    assert trainer.optimizer.param_groups[0]["lr"] == 0.02
 
 
 @pytest.mark.parametrize("anneal_lr", [False, True])
