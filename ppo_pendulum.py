@@ -140,6 +140,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 1e-3,
         "gamma": 0.995,
         "gae_lambda": 0.9,
+        "initial_log_std": -1.1,
         "ent_coef": 0.0,
         "hidden_size": 128,
     },
